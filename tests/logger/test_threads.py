@@ -4,11 +4,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import jax.numpy as jnp
+import pytest
 
 import eqtools
 
 
-def test_closing_waits_for_the_steps_of_another_thread():
+@pytest.mark.parametrize("wait", [eqtools.Logger.close, eqtools.Logger.flush])
+def test_the_steps_of_another_thread_are_waited_for(wait):
     slow = jax.jit(lambda x: jax.lax.fori_loop(0, 20, lambda _, x: jnp.tanh(x @ x), x)[0])
     with eqtools.Logger(memory := eqtools.sinks.Memory()) as logger:
         tx = eqtools.transforms.stream(eqtools.transforms.tap("grad"), logger)
@@ -22,5 +24,6 @@ def test_closing_waits_for_the_steps_of_another_thread():
 
         with ThreadPoolExecutor() as pool:
             state = pool.submit(train).result()
-    assert [row["step"] for row in memory.rows] == list(range(8))
+        wait(logger)
+        assert [row["step"] for row in memory.rows] == list(range(8))
     assert state.calls == 8

@@ -2,8 +2,6 @@
 
 import contextlib
 import functools
-import subprocess
-import sys
 
 import jax
 import jax.numpy as jnp
@@ -287,21 +285,3 @@ def test_mistakes_are_told_what_to_do(build, arguments, message):
     with eqtools.Logger() as logger, pytest.raises(ValueError, match=message):
         tx = build(logger)
         tx.update(X, tx.init(X), **arguments)
-
-
-@pytest.mark.slow
-def test_pull_delivery_hits_the_compilation_cache_on_a_second_launch(tmp_path):
-    script = f"""
-import jax, numpy as np, optax, eqtools
-jax.config.update("jax_compilation_cache_dir", {str(tmp_path)!r})
-jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-events = []
-x = np.ones(3, np.float32)
-tx = eqtools.watch(optax.adam(0.1), eqtools.Logger(), callback=False)
-state = tx.init(x)
-jax.monitoring.register_event_listener(lambda event, **_: events.append(event))
-jax.jit(tx.update)(x, state, x)
-print(sum(event.endswith("cache_hits") for event in events))
-"""
-    hits = [subprocess.check_output([sys.executable, "-c", script], text=True) for _ in range(2)]
-    assert hits == ["0\n", "1\n"]

@@ -1,6 +1,7 @@
 """The JAX primitive by which a step calls the host, and the wait for steps in flight.
 
-It lowers to `io_callback`, and differs from that in three ways:
+On one CPU device it lowers to the call of `_ffi.py`, and elsewhere to `io_callback`. It differs
+from that in three ways:
 
 - Under `vmap` it calls once, with the parcels of all members.
 - The ring passes through it, so differentiating a `scan` does not drop it.
@@ -9,24 +10,25 @@ It lowers to `io_callback`, and differs from that in three ways:
   `io_callback`, so JAX refuses it wherever steps would run twice or be thrown away.
 """
 
+import atexit
 import contextlib
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+import os
+from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.core
 import jax.numpy as jnp
 import numpy as np
 from jax.experimental import io_callback
-from jax.experimental.buffer_callback import buffer_callback
 from jax.extend.core import JaxprEqn, Primitive, get_opaque_trace_state, no_effects
 from jax.interpreters import ad, batching, mlir, partial_eval
 from jaxtyping import Array, ArrayLike, Bool, Int32
 
+from eqtools._logger import _ffi
+from eqtools._logger._ffi import Receive
 from eqtools._logger._held import reports_here
-
-Receive: TypeAlias = Callable[[Int32[np.ndarray, "*members words"]], None]
 
 REFUSAL_ADVICE = (
     "eqtools: a watched optimizer calls the host, which JAX does not allow in a `cond` or a "
@@ -87,6 +89,18 @@ _square = jax.jit(lambda x: x @ x)
 
 
 @functools.cache
+def _wait_at_exit() -> None:
+    """A step that calls into an interpreter that is shutting down would abort the process."""
+
+    def wait(process: int) -> None:
+        if os.getpid() == process:  # A forked child has none of JAX's threads.
+            wait_for_steps()
+            wait_for_other_threads()
+
+    atexit.register(wait, os.getpid())
+
+
+@functools.cache
 def _io_effects() -> Any:
     return jax.make_jaxpr(lambda: io_callback(print, None))().effects
 
@@ -106,8 +120,12 @@ def _eagerly(ring: Any, envelope: Any, due: Any, *, receive: Receive, hidden: bo
 def _lower(
     context: Any, *operands: Any, receive: Receive, hidden: bool, on_cpu: bool = False
 ) -> Any:
-    # This way spares the copy into a JAX array, but cannot say which device is to call.
-    direct = on_cpu and getattr(context.module_context.axis_context, "num_devices", 0) == 1
+    module = context.module_context
+    # The direct call cannot say which of several devices is to make it.
+    direct = on_cpu and getattr(module.axis_context, "num_devices", 0) == 1 and _ffi.is_available()
+    if direct:
+        module.add_keepalive(receive)
+        _wait_at_exit()
 
     def copy_out(parcel: Any) -> None:
         # JAX work could hang in a callback, and the runtime's buffer lasts only for the call.
@@ -115,7 +133,7 @@ def _lower(
 
     def call(parcel: Array) -> None:
         if direct:
-            buffer_callback(lambda _, __, x: copy_out(x), (), has_side_effect=True)(parcel)
+            _ffi.call(receive, parcel)
         else:
             io_callback(copy_out, None, parcel)
 

@@ -31,7 +31,7 @@ from eqtools._logger._receiver import Receiver
 from eqtools._logger._ring import parcel_of
 from eqtools._logger._sources import Arrival, Sources
 from eqtools._logger._streams import Stream, Streams
-from eqtools._logger._warnings import Warnings
+from eqtools._logger._warnings import AFTER_CLOSING, Warnings
 from eqtools._logger._worker import Call, Worker
 from eqtools._run import LOOP, Batch, Replaced
 from eqtools.sinks._base import Sink, Status
@@ -120,6 +120,7 @@ class Logger:
         self._streams = Streams()
         self._sources = Sources(self._streams, self._pass_on, self._warnings)
         self._receiver = Receiver(self._streams, self._deliver, timeout, self._warnings)
+        self._callbacks: dict[tuple[Stream, bool], Receive] = {}
         self._deadline: threading.Timer | None = None  # for the rows that `_sources` holds back
         self._sinks = [Worker(sink, self._sources.forms) for sink in sinks]
         self._doctor_option, self._on_finding, self._score = doctor, on_finding, score
@@ -194,7 +195,7 @@ class Logger:
             () if opt_state is None else rings_in(opt_state),
         )
         if os.getpid() == self._process:
-            wait_for_steps()
+            self._wait_for_every_thread()
             for ring in rings:
                 self._receiver.restore(ring)
         self._deliver(mark)
@@ -220,9 +221,11 @@ class Logger:
         if os.getpid() != self._process:
             return
         rings = [] if opt_state is None else rings_in(opt_state)
-        wait_for_steps()
         if opt_state is None:
+            self._wait_for_every_thread()
             self._receiver.sequencer.settle()
+        else:
+            wait_for_steps()
         pulled = [self._receiver.fetch(ring) for ring in rings]
         if wait or not any(pulled):  # After a pull, another optimizer's flush may be next.
             self._release()
@@ -276,15 +279,18 @@ class Logger:
     def _has_callbacks(self) -> bool:
         return any(stream.callback for stream in self._streams.all())
 
+    def _wait_for_every_thread(self) -> None:
+        wait_for_steps()
+        if self._has_callbacks():
+            wait_for_other_threads()
+
     def _close(self, status: Status, seconds: float) -> None:
         # A forked child has this object but not its threads, and the sinks are the parent's.
         if self._closed or os.getpid() != self._process:
             return
         atexit.unregister(self._close_at_exit)
         try:
-            wait_for_steps()
-            if self._has_callbacks():
-                wait_for_other_threads()
+            self._wait_for_every_thread()
             self._receiver.sequencer.settle(seconds)
         finally:
             self._release()
@@ -322,7 +328,8 @@ class Logger:
         def receive(words: Int32[np.ndarray, "*members words"]) -> None:
             take(stream, parcel_of(words))
 
-        return receive
+        # A program that is dropped while it runs no longer keeps its function alive.
+        return self._callbacks.setdefault((stream, can_lag), receive)
 
     def _deliver(self, item: Arrival | Batch | Replaced) -> None:
         if os.getpid() != self._process:
@@ -330,9 +337,7 @@ class Logger:
                 "forked", "rows logged in a forked process are dropped. Log in the parent."
             )
         elif self._closed:
-            self._warnings.once(
-                "closed", "rows came after the logger closed. Train inside its `with` block."
-            )
+            self._warnings.once("closed", AFTER_CLOSING)
         else:
             with self._lock:
                 self._sources.put(item)

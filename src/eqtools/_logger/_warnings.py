@@ -7,6 +7,8 @@ filter turns into an error is printed, and not raised.
 import sys
 import warnings
 
+AFTER_CLOSING = "rows came after the logger closed. Train inside its `with` block."
+
 
 class Warnings:
     """Gives one warning for each kind of trouble, however often that trouble recurs."""
