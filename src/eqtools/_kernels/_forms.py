@@ -15,6 +15,7 @@ import jax
 from jax.sharding import NamedSharding, PartitionSpec
 from jaxtyping import PyTree
 
+from eqtools._kernels._later import later
 from eqtools._tree._sharding import manual_axes
 
 
@@ -43,7 +44,19 @@ def in_form(form: Form, program: Callable[..., PyTree], *arguments: PyTree) -> A
     default = partial(program, Form.ACCELERATOR)
     if form is Form.ACCELERATOR:
         return default(*arguments)
-    return jax.lax.platform_dependent(*arguments, cpu=partial(program, form), default=default)
+    types = []
+
+    def on_cpu(*arguments: PyTree) -> PyTree:
+        results = program(form, *arguments)
+        types.append(jax.tree.map(jax.typeof, results))
+        return results
+
+    def elsewhere(*arguments: PyTree) -> PyTree:
+        # Tracing this form takes longer than tracing the CPU's, and it is seldom wanted. But the
+        # axes of a `shard_map` or a `pmap` are in scope only now.
+        return default(*arguments) if manual_axes() else later(default, types[0], *arguments)
+
+    return jax.lax.platform_dependent(*arguments, cpu=on_cpu, default=elsewhere)
 
 
 def replicated(kernel: Callable[..., PyTree], *arguments: PyTree) -> Any:

@@ -110,6 +110,8 @@ def by_rows(
             *(terms(*(x[..., i] for x in few)) for i in range(few[0].shape[-1])), strict=True
         )
         values = [functools.reduce(combine, neighbours) for neighbours in each]
+    if zero.dtype == np.int32 and is_small(layer) and most_shards(arrays) == 1:
+        summed = range(1, len(shape))  # Integers do not round, and this spares a few kernels.
     zeros = [zero] * len(values)
     rows = jax.lax.reduce(values, zeros, lambda xs, ys: list(map(combine, xs, ys)), summed)
     rows = jnp.stack(rows)

@@ -12,10 +12,10 @@ import numpy as np
 from jaxtyping import Array, Float32, PyTree
 
 from eqtools._checks import as_tuple, check_count
+from eqtools._kernels._scales import exponent_of, power
 from eqtools._kernels._sketch import sketch_shape
 from eqtools._run import Key
 from eqtools._tree._values import Values, only_if
-from eqtools.numerics import normalize
 from eqtools.probes._base import AbstractProbe, zeros_like
 from eqtools.probes._context import Context
 
@@ -131,12 +131,8 @@ class History(AbstractProbe):
                 if with_sum:
                     earlier = jnp.concatenate([earlier, state.grad_sum[None]])
                 now = self._sketch(tree, context)[None]
-                units = normalize(jnp.concatenate([now, earlier]), axis=1)
-                terms = units[1:] * units[:1]
-                cosines = jnp.clip(terms.sum(axis=1), -1, 1)
+                cosines, spread = _cosines(jnp.concatenate([now, earlier]))
                 dots = jnp.sum(earlier * now, axis=1) if self.dots else None
-                # By chance alone the buckets' terms would be independent, with random signs.
-                spread = jnp.maximum(jnp.sqrt(jnp.sum(terms * terms, axis=1)), 1e-30)
                 exists &= earlier[:, 0] != _SKIPPED
             values[self._names("cos", tree)] = only_if(exists, cosines)
             if self.z_scores:
@@ -168,3 +164,17 @@ class History(AbstractProbe):
         skipped = jnp.full_like(past[0], _SKIPPED)
         new = context.when(due, lambda inside: self._sketch(tree, inside), skipped)
         return jnp.concatenate([new[None], past[:-1]])
+
+
+def _cosines(
+    sketches: Float32[Array, "rows buckets"],
+) -> tuple[Float32[Array, " others"], Float32[Array, " others"]]:
+    """The cosine of the first sketch with each other one, and its spread by chance."""
+    peaks = jnp.abs(sketches).max(axis=1, keepdims=True)
+    # Were the factor a constant, XLA would move it out of the squares.
+    scaled = sketches * jax.lax.optimization_barrier(power(-jnp.minimum(exponent_of(peaks), 126)))
+    terms, lengths = scaled * scaled[:1], jnp.sqrt(jnp.sum(scaled * scaled, axis=1))
+    both = jnp.where(lengths * lengths[0] == 0, 1, lengths * lengths[0])
+    # By chance alone the buckets' terms would be independent, with random signs.
+    spread = jnp.maximum(jnp.sqrt(jnp.sum(terms * terms, axis=1)) / both, 1e-30)
+    return jnp.clip(terms.sum(axis=1) / both, -1, 1)[1:], spread[1:]

@@ -38,10 +38,11 @@ def with_rates(
     """Put rates into the unused bits of tags, as `Schema` reads them, if there is room."""
     tags, bits = cells
     words = jax.lax.bitcast_convert_type(rates, jnp.int32)
-    has_room = tags & KIND != INTEGER
-    place = jnp.cumsum(has_room, dtype=jnp.int32) - 1
-    for at, half in enumerate(word >> shift & 0xFFFF for word in words for shift in (0, 16)):
-        tags = jnp.where(has_room & (place == at), tags | SPARE | half << SPARE_SHIFT, tags)
+    has_room, places = tags & KIND != INTEGER, jnp.arange(len(tags), dtype=jnp.int32)
+    for half in (word >> shift & 0xFFFF for word in words for shift in (0, 16)):
+        first = has_room & (places == jax.lax.argmax(has_room, 0, jnp.int32))
+        tags = jnp.where(first, tags | SPARE | half << SPARE_SHIFT, tags)
+        has_room &= ~first
     return jnp.stack([tags, bits])
 
 

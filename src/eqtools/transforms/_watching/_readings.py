@@ -56,8 +56,7 @@ class Readings(NamedTuple):
     def record(self, values: Values) -> "Readings":
         """Replace every reading. A declared key that `values` leaves out is absent."""
         width = self.cells.shape[-1]
-        # The pieces follow one absent cell, from which each key that got no value is filled.
-        pieces, places = [(jnp.zeros(1, jnp.int32),) * 2], []
+        pieces, places = [], []
         for key, value in values.items():
             names = key if isinstance(key, tuple) else (key,)
             for name in names:
@@ -70,11 +69,15 @@ class Readings(NamedTuple):
             if cells:
                 pieces.append(_encode(names[0], value, len(cells)))
                 places += cells
-        order = np.zeros(width, np.int32)
-        order[places] = 1 + np.arange(len(places))
-        cells = jnp.stack([jnp.concatenate(half) for half in zip(*pieces, strict=True)])
         in_order = places == list(range(width))
-        cells = cells[:, 1:] if in_order else jnp.take(cells, order, axis=1, mode="clip")
+        if not in_order:  # Each key that got no value is filled from one absent cell at the end.
+            pieces.append((jnp.zeros(1, jnp.int32),) * 2)
+        halves = zip(*pieces, strict=True)
+        cells = jnp.concatenate([x for half in halves for x in half]).reshape(2, -1)
+        if not in_order:
+            order = np.full(width, len(places), np.int32)
+            order[places] = np.arange(len(places))
+            cells = jnp.take(cells, order, axis=1, mode="clip")
         stamp = _first_stamp(self.schema) + (self.stamp + 1) % _STAMPS
         return Readings(self.schema, _global_only(cells), stamp)
 
