@@ -32,8 +32,8 @@ def compare(layers: int, width: int, rounds: int) -> None:
 
 
 def main() -> None:
-    compare(2, 44, 3)
-    compare(25, 128, 1)
+    compare(2, 44, 7)
+    compare(25, 128, 3)
     large = jax.eval_shape(lambda: GPT(Architecture(50257, 1024, 48, 1600, 25), jax.random.key(0)))
     with warnings.catch_warnings(action="ignore"):
         state = eqtools.probes.cost(eqtools.probes.defaults(), large).state_bytes
