@@ -4,7 +4,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax._src.lax.eval_jaxpr import eval_jaxpr_p
 from jax.extend.core import Primitive
 from pytest import approx
 
@@ -37,6 +36,7 @@ def assert_measured(wrap):
     np.testing.assert_allclose(grads["w"], np.float64(X).T @ np.cosh(product) ** -2, atol=1e-4)
 
 
+@pytest.mark.skipif(not hasattr(jax.config, "jax_remat3"), reason="This JAX has no such flag.")
 def test_checkpoints_and_marks_under_remat3():
     before = jax.config.jax_remat3
     jax.config.update("jax_remat3", True)
@@ -47,6 +47,7 @@ def test_checkpoints_and_marks_under_remat3():
 
 
 def test_a_call_by_eval_jaxpr():
+    eval_jaxpr_p = pytest.importorskip("jax._src.lax.eval_jaxpr").eval_jaxpr_p
     name = "jaxpr" if jax.__version_info__ < (0, 11) else "call_jaxpr"
     assert_measured(lambda *xs: eval_jaxpr_p.bind(*xs, **{name: jax.make_jaxpr(layer)(*xs)})[0])
 

@@ -16,7 +16,7 @@ def later(function: Callable[..., PyTree], types: PyTree, *arguments: PyTree) ->
     """`function(*arguments)`, whose results have these `types`. It must close over no tracer."""
     (leaves, inputs), (results, outputs) = jax.tree.flatten(arguments), jax.tree.flatten(types)
 
-    def flat(*leaves: Array) -> list[Array]:
+    def flat(*leaves: Any) -> list[Array]:
         return jax.tree.leaves(function(*inputs.unflatten(leaves)))
 
     return outputs.unflatten(_later_p.bind(*leaves, function=flat, types=tuple(results)))

@@ -197,7 +197,10 @@ def _shard_map(
     walk: Walk, eqn: JaxprEqn, inputs: Sequence[Value], wanted: Sequence[bool]
 ) -> list[Value]:
     params, body = eqn.params, _Body(walk, eqn.params["jaxpr"], inputs, wanted)
-    axes = tuple(name for name in params["mesh"].axis_names if name in params["newly_manual_axes"])
+    # The types of the body's values say which axes it makes manual, whatever JAX calls that param.
+    types = (x.aval for x in (*params["jaxpr"].invars, *params["jaxpr"].outvars))
+    inside = {name for x in types for name in x.sharding.mesh.manual_axes} - set(manual_axes())
+    axes = tuple(name for name in params["mesh"].axis_names if name in inside)
 
     def local(weight: Weight, spec: PartitionSpec, shape: tuple[int, ...]) -> Weight:
         weight = weight._replace(ids=on_mesh(weight.ids, jax.sharding.get_abstract_mesh()))
