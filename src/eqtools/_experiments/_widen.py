@@ -78,7 +78,7 @@ def _rounds(precision: Any) -> bool:
 
 def _widen(x: Any) -> Any:
     """A program, or any parameter of one of its operations."""
-    if isinstance(x, core.ClosedJaxpr) and x.jaxpr is not x:
+    if isinstance(x, core.ClosedJaxpr):
         return core.ClosedJaxpr(_widen_jaxpr(x.jaxpr), as_float32(list(x.consts)))
     if isinstance(x, core.Jaxpr):
         return _widen_jaxpr(x)
