@@ -63,7 +63,7 @@ def main() -> None:
             "watch, callback every 32": watched(buffer=32),
             "watch, pull": watched(callback=False, buffer=STEPS),
         }
-        seconds = take_turns(contenders, rounds=7)
+        seconds = take_turns(contenders, rounds=21)
     print(f"{optax.tree.size(model):,} params, {rows.values} values a row")
     for name, time in seconds.items():
         print(f"{name}: {time / STEPS * 1e3:.2f} ms a step, {time / seconds['bare']:.1f}x bare")
