@@ -8,7 +8,7 @@ import tempfile
 from pathlib import Path
 
 PACKAGES = {
-    "tunix": ["google-tunix==0.1.7"],
+    "tunix": ["google-tunix==0.1.7", "jax==0.10.2"],  # Flax cannot import NNX with JAX 0.12.2.
     "kauldron": ["kauldron==1.4.4", "numpy<2.6"],  # Its TensorFlow fails to import with 2.6.
     "levanter": ["marin-levanter>=0.2.227.dev0,<0.2.228"],
 }
